@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::vec::Drain;
 
-use usnet_packet::{Batch, Capabilities, Frame, Pool};
+use usnet_packet::{Batch, Capabilities, Frame, Offload, Pool};
 
 use super::{Doorbell, Wakeup};
 
@@ -61,6 +61,12 @@ pub trait Transmit: Send {
             }
         }
         accepted
+    }
+
+    /// Queues the frame that these parts make together, which saves a copy on a queue that copies
+    /// anyway. Returns `false` if the queue is full, or takes only whole frames.
+    fn enqueue_parts(&mut self, _parts: &[&[u8]], _: Offload) -> bool {
+        false
     }
 
     /// Sends all enqueued frames now, without waiting for a full batch.

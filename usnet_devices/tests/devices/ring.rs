@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use usnet_devices::channel::ring::{Corrupt, create, open};
 use usnet_devices::queue::Queues;
-use usnet_packet::{Batch, Capabilities, Offload, Pool};
+use usnet_packet::{Batch, Capabilities, MAX_FRAME_LEN, Offload, Pool};
 use usnet_testkit::queues::fuzz_ring;
 
 /// The sizes of a ring's control area and data area, as `docs/reference/protocol.md` gives them.
@@ -125,6 +125,27 @@ fn frames_of_every_length_pass_together_round_the_end_and_a_full_ring_costs_no_b
     }
     assert_eq!((pool.outstanding(), received), (0, sent));
     assert!(sent > 3 * RING_BYTES as usize / 200);
+}
+
+#[test]
+fn a_frame_in_parts_arrives_whole_wherever_the_ring_ends() {
+    let (mut switch, layout, descriptors) = create(1, LINK).unwrap();
+    let mut endpoint = open(layout, descriptors, LINK).unwrap();
+    let (pool, mut batch) = (&mut Pool::default(), Batch::default());
+    let bytes = Vec::from_iter((0..=MAX_FRAME_LEN).map(|index| (index % 251) as u8));
+    let sender = &mut endpoint.transmit[0];
+    assert!(!sender.enqueue_parts(&[&bytes[..1], &bytes[1..]], Offload::Verified));
+    // These go round the ring 23 times, and its end falls into each of the three parts.
+    for number in 0..2000 {
+        let (first, rest) = bytes[..48_000 + number].split_at(16_000 + number % 7);
+        let (second, third) = rest.split_at(16_000 * (number % 2));
+        assert!(sender.enqueue_parts(&[first, second, third], Offload::Verified));
+        sender.flush(pool);
+        switch.receive[0].dequeue(&mut batch, pool).unwrap();
+        let frame = batch.drain().next().unwrap();
+        assert!(*frame == bytes[..48_000 + number] && frame.offload == Offload::Verified);
+        pool.recycle(frame);
+    }
 }
 
 #[test]

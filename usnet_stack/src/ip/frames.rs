@@ -46,15 +46,13 @@ impl<'a> OutgoingSegment<'a> {
     }
 
     /// The checksum and the segmentation are left as offloads.
-    pub(crate) fn to_frame(&self, tuple: &Tuple, mtu: usize, pool: &mut Pool) -> Frame {
+    pub(crate) fn to_frame(&self, tuple: &Tuple, mtu: usize, pool: &mut Pool) -> SplitFrame<'a> {
         let [first, second] = self.payload;
         let start = ETHERNET_HEADER_LEN + ip_header_len(tuple.local);
         let (headers_len, len) = (start + self.header.header_len(), first.len() + second.len());
         let mut frame = pool.take(headers_len + len);
         let packet = &mut frame[ETHERNET_HEADER_LEN..];
         segment::write_headers(tuple, self.settings, self.header, packet);
-        frame[headers_len..][..first.len()].copy_from_slice(first);
-        frame[headers_len + first.len()..].copy_from_slice(second);
 
         let place = TransportChecksum {
             start: start as u16,
@@ -67,7 +65,54 @@ impl<'a> OutgoingSegment<'a> {
         let mss = (self.mss).min((ETHERNET_HEADER_LEN + mtu).saturating_sub(headers_len));
         let split = NonZeroU16::new(mss as u16).filter(|_| len > mss);
         frame.offload = split.map_or(Offload::Partial(place), |mss| Offload::Segments(place, mss));
-        frame
+        let payload = self.payload;
+        SplitFrame { frame, payload }
+    }
+}
+
+/// A frame whose payload is still in the send buffer, so that a queue can copy it from there.
+pub(crate) struct SplitFrame<'a> {
+    /// It has its full length, but only the headers have been written.
+    frame: Frame,
+    payload: [&'a [u8]; 2],
+}
+
+impl From<Frame> for SplitFrame<'_> {
+    fn from(frame: Frame) -> Self {
+        let payload = [&[][..]; 2];
+        Self { frame, payload }
+    }
+}
+
+impl SplitFrame<'_> {
+    fn headers_len(&self) -> usize {
+        self.frame.len() - self.payload[0].len() - self.payload[1].len()
+    }
+
+    pub(crate) fn headers_mut(&mut self) -> &mut [u8] {
+        let len = self.headers_len();
+        &mut self.frame[..len]
+    }
+
+    /// The headers and the payload, if it is a large segment.
+    pub(super) fn parts(&self) -> Option<([&[u8]; 3], Offload)> {
+        let ([first, second], offload) = (self.payload, self.frame.offload);
+        let parts = [&self.frame[..self.headers_len()], first, second];
+        matches!(offload, Offload::Segments(..)).then_some((parts, offload))
+    }
+
+    pub(super) fn recycle(self, pool: &mut Pool) {
+        pool.recycle(self.frame);
+    }
+
+    /// Copies the payload in.
+    #[inline]
+    pub(crate) fn join(mut self) -> Frame {
+        let (start, [first, second]) = (self.headers_len(), self.payload);
+        let (front, back) = self.frame[start..].split_at_mut(first.len());
+        front.copy_from_slice(first);
+        back.copy_from_slice(second);
+        self.frame
     }
 }
 

@@ -15,6 +15,7 @@ use usnet_packet::{
 
 use super::addresses::{Addressing, InterfaceAddresses};
 use super::dhcp::DhcpClient;
+use super::frames::SplitFrame;
 use super::neighbours::{Expired, Neighbours, REACHABLE_TIME, RETRANS_TIMER};
 use super::transmit::{TransmitQueue, Transmitter};
 
@@ -158,7 +159,7 @@ impl<Q: TransmitQueue> IpInterface<Q> {
         now: Instant,
         (via, permanent): (Via, Option<Mac>),
         tuple: Tuple,
-        mut frame: Frame,
+        mut frame: SplitFrame<'_>,
         pool: &mut Pool,
     ) {
         let is_ipv4 = tuple.local.is_ipv4();
@@ -171,14 +172,15 @@ impl<Q: TransmitQueue> IpInterface<Q> {
                     self.solicit(tuple.local, hop, pool);
                 }
                 let Some(mac) = mac else {
+                    let mut frame = frame.join();
                     write_ethernet_header(&mut frame, ours, Mac::default(), is_ipv4);
                     return self.neighbours.enqueue(hop, tuple, frame, pool);
                 };
                 (ours, mac)
             }
         };
-        write_ethernet_header(&mut frame, source, destination, is_ipv4);
-        self.send(frame, pool);
+        write_ethernet_header(frame.headers_mut(), source, destination, is_ipv4);
+        self.transmitter.send(frame, self.interface.mtu, pool);
     }
 
     /// Sends a frame whose Ethernet header is complete.

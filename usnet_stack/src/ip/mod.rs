@@ -15,6 +15,7 @@ mod transmit;
 
 pub use addresses::{Addressing, HostAddresses, Subnets};
 pub use frames::OutgoingSegment;
+pub(crate) use frames::SplitFrame;
 pub use layer::IpLayer;
 pub use output::Output;
 pub use path_mtus::PathMtus;

@@ -115,7 +115,7 @@ where
 
     fn return_segment(&self, path: &Path, segment: &OutgoingSegment<'_>) {
         self().send_on(path.interface, |mtu, pool| {
-            let mut frame = segment.to_frame(&path.tuple.reversed(), mtu, pool);
+            let mut frame = segment.to_frame(&path.tuple.reversed(), mtu, pool).join();
             write_ethernet_header(
                 &mut frame,
                 SWITCH_MAC,

@@ -2,7 +2,9 @@
 
 use std::collections::VecDeque;
 
-use usnet_packet::{Capabilities, Frame, Pool, offload};
+use usnet_packet::{Capabilities, Frame, Offload, Pool, offload};
+
+use super::frames::SplitFrame;
 
 /// The most frames in a backlog. Connections stop sending while it is not empty, so it holds only
 /// the rest of a segmented packet, and replies such as ACKs.
@@ -21,6 +23,12 @@ pub trait TransmitQueue {
 
     /// Takes a frame, or returns it if the queue is full.
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame>;
+
+    /// Takes the frame that these parts make together. Returns `false` if the queue is full, or takes
+    /// only whole frames.
+    fn enqueue_parts(&mut self, _parts: [&[u8]; 3], _: Offload) -> bool {
+        false
+    }
 
     /// Sends what was enqueued. Returns `false` if that needs another flush.
     fn flush(&mut self, pool: &mut Pool, wakeups: &mut Self::Wakeups) -> bool;
@@ -43,15 +51,28 @@ impl<Q: TransmitQueue> Transmitter<Q> {
     }
 
     /// Enqueues a frame, after doing in software the offloads that the queue lacks.
-    pub(crate) fn send(&mut self, frame: Frame, mtu: usize, pool: &mut Pool) {
+    pub(crate) fn send<'a>(
+        &mut self,
+        frame: impl Into<SplitFrame<'a>>,
+        mtu: usize,
+        pool: &mut Pool,
+    ) {
+        let frame = frame.into();
         let Some(queue) = &mut self.queue else {
-            return pool.recycle(frame);
+            return frame.recycle(pool);
         };
         self.needs_flush = true;
         let mut capabilities = queue.capabilities();
+        if capabilities.tcp_segmentation
+            && self.backlog.is_empty()
+            && let Some((parts, offload)) = frame.parts()
+            && queue.enqueue_parts(parts, offload)
+        {
+            return frame.recycle(pool);
+        }
         capabilities.mtu = mtu;
         // A frame that cannot be made to fit is dropped, as a router would drop it.
-        let _ = offload::fit(frame, capabilities, pool, |frame, pool| {
+        let _ = offload::fit(frame.join(), capabilities, pool, |frame, pool| {
             let outcome = match self.backlog.is_empty() {
                 true => queue.enqueue(frame, pool),
                 false => Err(frame),

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use usnet_control::{Reply, Request, VERSION, Versioned};
 use usnet_devices::queue::{Full, Queues, Receive, Transmit};
-use usnet_packet::{Batch, Capabilities, Frame, Pool, Side, offload};
+use usnet_packet::{Batch, Capabilities, Frame, Offload, Pool, Side, offload};
 use usnet_stack::ip::TransmitQueue;
 use usnet_stack::tcp::Relay;
 use usnet_stack::{Counters, Instant};
@@ -34,6 +34,10 @@ impl TransmitQueue for RelayQueue {
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame> {
         self.0.enqueue(frame, pool).map_err(|Full(frame)| frame)
+    }
+
+    fn enqueue_parts(&mut self, parts: [&[u8]; 3], offload: Offload) -> bool {
+        self.0.enqueue_parts(&parts, offload)
     }
 
     fn flush(&mut self, pool: &mut Pool, (): &mut ()) -> bool {

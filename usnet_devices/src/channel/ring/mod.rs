@@ -17,7 +17,7 @@ use std::vec::Drain;
 
 use nix::sys::socket::{MsgFlags, recv};
 use serde::{Deserialize, Serialize};
-use usnet_packet::{Batch, Capabilities, Frame, Pool};
+use usnet_packet::{Batch, Capabilities, Frame, MAX_FRAME_LEN, Offload, Pool};
 use usnet_sys::Mapping;
 
 use crate::queue::{Doorbell, Flushed, Full, Queues, Receive, Transmit};
@@ -130,6 +130,11 @@ impl Transmit for RingSender {
         let accepted = offered.filter(|frame| self.ring.push(frame)).count();
         frames.take(count).for_each(|frame| pool.recycle(frame));
         accepted
+    }
+
+    fn enqueue_parts(&mut self, parts: &[&[u8]], offload: Offload) -> bool {
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        len <= MAX_FRAME_LEN && self.ring.push_parts(parts, offload)
     }
 
     fn flush(&mut self, _: &mut Pool) -> Flushed {

@@ -81,8 +81,14 @@ impl<M: RingMemory> Producer<M> {
     /// Copies a frame in, if there is room.
     #[inline(always)]
     pub(super) fn push(&mut self, frame: &Frame) -> bool {
-        let (capacity, bytes) = (self.memory.capacity(), &**frame);
-        let needed = record_len(bytes.len());
+        self.push_parts(&[frame], frame.offload)
+    }
+
+    /// As [`Self::push`], for the frame that these parts make together.
+    #[inline(always)]
+    pub(super) fn push_parts(&mut self, parts: &[&[u8]], offload: Offload) -> bool {
+        let len = parts.iter().map(|part| part.len()).sum();
+        let (capacity, needed) = (self.memory.capacity(), record_len(len));
         if needed > self.room {
             // Acquire: the consumer has finished reading what we are about to overwrite. A forged
             // tail only makes the ring look full, or corrupts frames meant for the forger.
@@ -92,13 +98,16 @@ impl<M: RingMemory> Producer<M> {
                 return false;
             }
         }
-        let offset = self.head & (capacity - 1);
-        let (header, start) = (offset as usize, (offset + HEADER_LEN) as usize);
-        self.memory
-            .write(header, &encode(bytes.len(), frame.offload));
-        match bytes.split_at_checked(capacity as usize - start) {
-            None => self.memory.write(start, bytes),
-            Some(parts) => self.write_wrapped(start, parts),
+        let (mask, mut next) = (capacity as usize - 1, self.head as usize);
+        self.memory.write(next & mask, &encode(len, offload));
+        next += HEADER_LEN as usize;
+        for bytes in parts {
+            let start = next & mask;
+            match bytes.split_at_checked(capacity as usize - start) {
+                None => self.memory.write(start, bytes),
+                Some(pieces) => self.write_wrapped(start, pieces),
+            }
+            next += bytes.len();
         }
         self.head = self.head.wrapping_add(needed);
         self.room -= needed;

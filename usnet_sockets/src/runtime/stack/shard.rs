@@ -9,7 +9,7 @@ use std::task::Waker;
 use derive_more::Deref;
 use parking_lot::{Mutex, MutexGuard};
 use usnet_devices::queue::{Full, Transmit, Wakeup};
-use usnet_packet::{Capabilities, Frame, Pool, Rss, Steering, Tuple};
+use usnet_packet::{Capabilities, Frame, Offload, Pool, Rss, Steering, Tuple};
 use usnet_stack::Instant;
 use usnet_stack::ip::{IpLayer, TransmitQueue};
 use usnet_stack::memory::MemoryPool;
@@ -41,6 +41,10 @@ impl TransmitQueue for DeviceQueue {
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame> {
         self.queue.enqueue(frame, pool).map_err(|Full(frame)| frame)
+    }
+
+    fn enqueue_parts(&mut self, parts: [&[u8]; 3], offload: Offload) -> bool {
+        self.queue.enqueue_parts(&parts, offload)
     }
 
     fn flush(&mut self, pool: &mut Pool, wakeups: &mut Vec<Wakeup>) -> bool {

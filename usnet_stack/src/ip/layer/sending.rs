@@ -3,11 +3,12 @@
 use nix::errno::Errno;
 use smoltcp::time::Instant;
 use smoltcp::wire::TcpControl;
-use usnet_packet::{Frame, Tuple, group_mac, ip_header_len, write_ethernet_header};
+use usnet_packet::{Tuple, group_mac, ip_header_len, write_ethernet_header};
 
 use super::IpLayer;
 use crate::counters::Counter;
 use crate::ingress::UDP_HEADER_LEN;
+use crate::ip::frames::SplitFrame;
 use crate::ip::interface::Via;
 use crate::ip::routing::{Forwarding, query_for};
 use crate::ip::{OutgoingSegment, TransmitQueue};
@@ -131,7 +132,13 @@ impl<Q: TransmitQueue> IpLayer<Q> {
     }
 
     #[inline]
-    fn send_unicast(&mut self, now: Instant, forwarding: &Forwarding, tuple: Tuple, frame: Frame) {
+    fn send_unicast(
+        &mut self,
+        now: Instant,
+        forwarding: &Forwarding,
+        tuple: Tuple,
+        frame: SplitFrame<'_>,
+    ) {
         let permanent = match forwarding.via {
             Via::Neighbour(hop, _) => self.permanent_neighbours.get(&hop).copied(),
             Via::Kernel(_) => None,
@@ -172,7 +179,7 @@ impl<Q: TransmitQueue> IpLayer<Q> {
             self.counters.add(Counter::UdpOutDatagrams, 1);
             let mut frame = (self.datagrams).build(&tuple, settings, payload, mtu, &mut self.pool);
             match group {
-                None => self.send_unicast(now, &forwarding, tuple, frame),
+                None => self.send_unicast(now, &forwarding, tuple, frame.into()),
                 Some(group) => {
                     let iface = &mut self.ifaces[forwarding.position];
                     let (mac, is_ipv4) = (iface.interface.mac, tuple.local.is_ipv4());

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 
 use smoltcp::time::Instant;
 use smoltcp::wire::TcpControl;
-use usnet_packet::{Frame, Ip, Mac, Packet, Pool, Side, Tuple, write_ethernet_header};
+use usnet_packet::{Ip, Mac, Packet, Pool, Side, Tuple, write_ethernet_header};
 
 use crate::counters::{Counter, Counters};
-use crate::ip::{OutgoingSegment, Output, PathMtus, TransmitQueue, Transmitter};
+use crate::ip::{OutgoingSegment, Output, PathMtus, SplitFrame, TransmitQueue, Transmitter};
 use crate::options::IpSettings;
 use crate::path::Path;
 use crate::segment::{self, Header};
@@ -113,14 +113,19 @@ impl<Q: TransmitQueue> Links<Q> {
     }
 
     /// Builds the frame for a segment of the leg with this tuple.
-    pub(super) fn build(&mut self, hop: &Hop, tuple: &Tuple, segment: &OutgoingSegment) -> Frame {
+    pub(super) fn build<'a>(
+        &mut self,
+        hop: &Hop,
+        tuple: &Tuple,
+        segment: &OutgoingSegment<'a>,
+    ) -> SplitFrame<'a> {
         let segment = OutgoingSegment {
             settings: hop.settings,
             ..*segment
         };
         let mut frame = segment.to_frame(tuple, NO_MTU, &mut self.pool);
         write_ethernet_header(
-            &mut frame,
+            frame.headers_mut(),
             hop.source,
             hop.destination,
             tuple.local.is_ipv4(),
@@ -150,7 +155,12 @@ impl<Q: TransmitQueue> Links<Q> {
         );
     }
 
-    pub(super) fn send_frame(&mut self, side: Side, hop: &Hop, frame: Frame) {
+    pub(super) fn send_frame<'a>(
+        &mut self,
+        side: Side,
+        hop: &Hop,
+        frame: impl Into<SplitFrame<'a>>,
+    ) {
         let link = &mut self.all[side][hop.interface as usize];
         link.transmitter.send(frame, NO_MTU, &mut self.pool);
     }

@@ -250,7 +250,7 @@ impl Opening {
         let (hop, tuple) = (self.hops[self.caller], self.tuples[self.caller]);
         let syn = segment::header(TcpControl::Syn, self.call.isn, None);
         let syn = OutgoingSegment::empty(&syn, IpSettings::default());
-        let quoted = links.build(&hop.reversed(), &tuple.reversed(), &syn);
+        let quoted = links.build(&hop.reversed(), &tuple.reversed(), &syn).join();
         if let Ok(
             packet @ Packet {
                 content: Content::Ip(ip),
