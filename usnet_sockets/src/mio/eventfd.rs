@@ -133,8 +133,8 @@ impl EventFdSource {
         }
     }
 
-    /// Removes the notifiers from the socket's waiters. Returns those that another thread is about to wake,
-    /// and retires the others.
+    /// Removes the notifiers from the socket's waiters. Retires them, but for those that it returns: any
+    /// that another thread is about to wake, and all in a forked child, whose parent still uses them.
     fn unwatch(&mut self) -> Option<Vec<Arc<Notifier>>> {
         let (notifiers, socket) = (self.notifiers.take()?, self.watched()?);
         notifiers.iter().for_each(|it| socket.unwatch(it.key));

@@ -37,7 +37,7 @@ impl Account {
     }
 
     /// Allocates a buffer of the fair share, if `size` is more than twice that and `len` bytes fit. While
-    /// memory is plentiful, the share of unsent data counts.
+    /// memory is plentiful, that share is the connection's limit on unsent data.
     pub(crate) fn shrink_to_share(&self, size: usize, len: usize) -> Option<Buffer> {
         let share = if self.is_under_pressure() {
             self.share()

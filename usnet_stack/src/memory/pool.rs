@@ -324,11 +324,16 @@ mod tests {
 
     #[test]
     fn freed_buffers_are_cached_only_up_to_a_bound() {
-        let (pool, size) = (MemoryPool::new(1 << 30, Heap::default()), 1 << 20);
-        let buffers = Vec::from_iter((0..120).map(|_| pool.allocate(|_| Some(size)).unwrap()));
-        for (size, pages) in buffers {
-            pool.release(size, pages);
+        let size = 1 << 20;
+        // Of 400, the first half is freed while more are still in use.
+        for (count, cached) in [(10, 10), (120, CACHE_SIZE.div_ceil(cost(size))), (400, 200)] {
+            let pool = MemoryPool::new(1 << 30, Heap::default());
+            let buffers =
+                Vec::from_iter((0..count).map(|_| pool.allocate(|_| Some(size)).unwrap()));
+            for (size, pages) in buffers {
+                pool.release(size, pages);
+            }
+            assert_eq!(pool.allocated(), cached * cost(size));
         }
-        assert_eq!(pool.allocated(), CACHE_SIZE.next_multiple_of(cost(size)));
     }
 }

@@ -31,18 +31,20 @@ fn on_a_clean_path_nothing_waits_for_a_timeout_or_is_sent_twice() {
 
 #[test]
 fn a_full_queue_delays_frames_and_loses_none() {
-    let mut network = Network::new(
-        V4,
-        Setup {
-            capacity: 8,
+    for (capabilities, capacity) in [
+        (Capabilities::plain(1500), 8),
+        (Capabilities::offloading(1500), 1),
+    ] {
+        let setup = Setup {
+            capabilities,
+            capacity,
             ..Setup::default()
-        },
-        delay(1),
-        0,
-    );
-    network.connect([500_000, 0]);
-    assert!(network.complete() < Duration::from_millis(100));
-    assert!(network.pipes[0].offered <= 500_000 + 2 * MSS);
+        };
+        let mut network = Network::new(V4, setup, delay(1), 0);
+        network.connect([500_000, 0]);
+        assert!(network.complete() < Duration::from_millis(100));
+        assert!(network.pipes[0].offered <= 500_000 + 2 * MSS);
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use usnet_devices::queue::{Full, Transmit};
 use usnet_packet::host::{Interface, NeighbourState, Route, RouteKind, RouteQuery};
-use usnet_packet::{Capabilities, Frame, Mac, Pool};
+use usnet_packet::{Capabilities, Frame, Mac, Offload, Pool};
 use usnet_stack::Instant;
 use usnet_stack::ip::{HostAddresses, IpLayer, TransmitQueue};
 use usnet_stack::options::{Congestion, Limits};
@@ -56,6 +56,11 @@ impl TransmitQueue for Queue {
 
     fn enqueue(&mut self, frame: Frame, pool: &mut Pool) -> Result<(), Frame> {
         self.0.enqueue(frame, pool).map_err(|Full(frame)| frame)
+    }
+
+    fn enqueue_parts(&mut self, parts: [&[u8]; 3], offload: Offload) -> bool {
+        let pool = &mut Pool::default();
+        (self.0.enqueue(pool.copy(&parts.concat(), offload), pool)).is_ok()
     }
 
     fn flush(&mut self, pool: &mut Pool, (): &mut ()) -> bool {

@@ -15,9 +15,13 @@ use super::held_frames;
 use super::meta::FrameMeta;
 use crate::switch::{EndpointId, InterfaceId, Link, Seconds};
 
-/// The batches in a NIC's turn; other links get one. A frame is far cheaper to receive than to send, and a
-/// burst that overruns the NIC's queue costs all services frames, not only the one that it is for.
+/// The most batches in a NIC's turn; other links get one. A burst that overruns the NIC's queue costs all
+/// services frames, and not only the one that it is for.
 const NIC_BATCHES: usize = 16;
+/// A NIC earns one extra batch in this time, and saves up for [`MAX_SAVED`]. A lasting flood therefore gets
+/// little more than the other links, and leaves time for replies.
+const EXTRA_BATCH_PRICE: Duration = Duration::from_millis(1);
+const MAX_SAVED: Duration = Duration::from_secs(8);
 /// The most batches that one drain takes from a link.
 const MAX_DRAIN_BATCHES: usize = 64;
 /// While a hand-off queue is congested, an endpoint that causes hand-offs is polled only this often.
@@ -44,6 +48,8 @@ struct RxQueue {
     quota: usize,
     /// For an endpoint, the time of its last batch if that put frames in a hand-off queue.
     handed_off_at: Option<Duration>,
+    /// For a NIC, when it will have earned back the extra batches that it has taken.
+    in_debt_until: Duration,
     busy_poll: BusyPoll,
 }
 
@@ -59,7 +65,7 @@ impl RxQueue {
         let now = time.as_secs() as Seconds;
         match self.meta.link {
             Link::Endpoint(_) => {}
-            Link::Nic => return self.poll_nic(batch, dispatcher, now),
+            Link::Nic => return self.poll_nic(batch, dispatcher, time),
             _ => return self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now),
         }
         let (handoff, is_recent) = (&dispatcher.tx.handoff, |at| time < at + THROTTLE_INTERVAL);
@@ -72,20 +78,32 @@ impl RxQueue {
         polled
     }
 
+    /// A batch that causes hand-offs ends the turn, since the other workers' turns are not longer.
     fn poll_nic(
         &mut self,
         batch: &mut Batch,
         dispatcher: &mut Dispatcher,
-        now: Seconds,
+        time: Duration,
     ) -> io::Result<Polled> {
-        for taken in 0..NIC_BATCHES {
+        let (now, before) = (
+            time.as_secs() as Seconds,
+            dispatcher.tx.handoff.bytes_in_flight(),
+        );
+        let mut polled = self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now)?;
+        for _ in 1..NIC_BATCHES {
+            if !matches!(polled, Polled::FullBatch)
+                || self.in_debt_until >= time + MAX_SAVED
+                || dispatcher.tx.handoff.bytes_in_flight() > before
+            {
+                break;
+            }
+            self.in_debt_until = self.in_debt_until.max(time) + EXTRA_BATCH_PRICE;
             match self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now)? {
                 Polled::FullBatch => {}
-                Polled::Empty if taken == 0 => return Ok(Polled::Empty),
-                _ => return Ok(Polled::PartialBatch),
+                _ => polled = Polled::PartialBatch,
             }
         }
-        Ok(Polled::FullBatch)
+        Ok(polled)
     }
 
     fn forward_batch(
@@ -157,6 +175,7 @@ impl Receiver {
             is_active: false,
             quota: Batch::MAX_FRAMES,
             handed_off_at: None,
+            in_debt_until: Duration::ZERO,
             busy_poll: self.busy_poll,
         });
         self.activate(index);

@@ -219,22 +219,31 @@ fn a_backlog_of_handoffs_does_not_starve_the_workers_own_queues() {
     assert_eq!((sent.len(), place), (2001, Some(4 * Batch::MAX_FRAMES)));
 }
 
-#[test]
-fn a_burst_from_the_wire_is_taken_faster_than_replies_but_does_not_starve_them() {
-    let mut rig = Rig::new();
-    let (reply, pool) = (rig.datagram(0, 1, b"?"), &mut Pool::default());
-    rig.send(0, &reply, MANY);
-    let request = Sample::udp("198.51.100.2:1", "198.51.100.1:1000");
-    for _ in 0..MANY {
-        rig.wire.transmit[0].enqueue(request.frame(), pool).unwrap();
+impl Rig {
+    /// Keeps the wire's queue full of frames in a flow of `worker`, and returns how many batches worker 1
+    /// takes in one iteration.
+    fn batches_from_wire(&mut self, worker: usize, time: Duration) -> usize {
+        let to_us =
+            |port| Sample::udp(&format!("198.51.100.2:{port}"), "198.51.100.1:1000").frame();
+        let switch = self.workers[0].switch();
+        let is_owned = |frame: &Frame| switch.worker_of(&parse_ip(frame).inbound()) == worker;
+        let (frame, pool) = (
+            (1..999).map(to_us).find(is_owned).unwrap(),
+            &mut Pool::default(),
+        );
+        while (self.wire.transmit[0].enqueue(pool.copy(&frame, frame.offload), pool)).is_ok() {}
+        let taken = |it: &mut Worker| it.link_counters(WIRE, Link::Nic).frames.received as usize;
+        let before = taken(&mut self.workers[1]);
+        self.workers[1].poll(time);
+        (taken(&mut self.workers[1]) - before) / Batch::MAX_FRAMES
     }
-    rig.workers[1].poll(Duration::ZERO);
-    let from_wire = rig.workers[1]
-        .link_counters(WIRE, Link::Nic)
-        .frames
-        .received;
-    assert_eq!(
-        [from_wire as usize, rig.taken_from(0)],
-        [16 * Batch::MAX_FRAMES, Batch::MAX_FRAMES]
-    );
+}
+
+#[test]
+fn the_wire_gets_longer_turns_for_a_burst_but_not_for_a_flood_or_for_handoffs() {
+    let mut rig = Rig::new();
+    let turns = Vec::from_iter((0..600).map(|_| rig.batches_from_wire(1, Duration::ZERO)));
+    assert_eq!((turns[0], turns[500], turns[599]), (16, 16, 1));
+    assert_eq!(rig.batches_from_wire(1, Duration::from_millis(3)), 4);
+    assert_eq!(Rig::new().batches_from_wire(0, Duration::ZERO), 1);
 }

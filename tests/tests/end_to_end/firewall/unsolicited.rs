@@ -295,6 +295,7 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         assert_eq!(asker.recv(&mut [0; 99]).unwrap(), 64);
     }
     assert_eq!(bursts.seen_by_hook(&bed), 6);
+    wait_until("the counters", || to_kernel() - before == bursts.count + 6);
     daemon.stop(nix::sys::signal::Signal::SIGTERM);
     bursts.send(&frames);
     assert!(bursts.seen_by_hook(&bed) > frames.len() * 9 / 10);

@@ -76,6 +76,7 @@ impl VirtioSender {
             self.ring.memory.write(offset + VIRTIO_HEADER_LEN, bytes);
             self.ring.describe(id, offset, len, 0);
             self.starts[id] = start;
+            // The next frame starts on a cache line.
             (next, head) = (
                 next.wrapping_add(1),
                 (start + len + CACHE_LINE - 1) & !(CACHE_LINE - 1),
@@ -104,7 +105,8 @@ impl VirtioSender {
             self.oldest = self.next;
         }
         while self.oldest != self.next {
-            if let start @ ..RETURNED = self.starts[self.ring.slot(self.oldest)] {
+            let start = self.starts[self.ring.slot(self.oldest)];
+            if start != RETURNED {
                 self.limit = start + ARENA_LEN;
                 return Ok(());
             }
