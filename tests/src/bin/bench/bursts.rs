@@ -24,8 +24,8 @@ fn socket_memory(bed: &Testbed) -> usize {
         .sum()
 }
 
-pub(crate) fn pages(setup: Setup, time: Duration) {
-    let peaks = Side::BOTH.map(|side| {
+pub(crate) fn pages(setup: Setup, runs: u64, time: Duration) {
+    let run = |side| {
         let bed = Testbed::new(setup);
         let server = Server::run(&bed, side, "axum", [at(80)]);
         thread::scope(|scope| {
@@ -43,14 +43,15 @@ pub(crate) fn pages(setup: Setup, time: Duration) {
                 peak = peak.max(server.memory() + socket_memory(&bed));
             }
             load.join().unwrap().expect_no_failures();
-            vec![peak as f64 / 1e6]
+            peak as f64 / 1e6
         })
-    });
+    };
+    let peaks = Side::BOTH.map(|side| Vec::from_iter((0..runs).map(|_| run(side))));
     row(&format!("{PAGES}: peak memory"), "MB", peaks);
 }
 
-pub(crate) fn closing(setup: Setup) {
-    let [kernel, usnet] = Side::BOTH.map(|side| {
+pub(crate) fn closing(setup: Setup, runs: u64) {
+    let run = |side| {
         let bed = Testbed::new(setup);
         let listeners = if side == Side::Kernel {
             KERNEL_PROCESSES
@@ -90,7 +91,8 @@ pub(crate) fn closing(setup: Setup) {
             }
         });
         [longest.as_secs_f64() * 1e3, server.memory() as f64 / 1e6]
-    });
+    };
+    let sides = Side::BOTH.map(|side| Vec::from_iter((0..runs).map(|_| run(side))));
     let figures = [
         ("longest round trip of another", "ms"),
         ("memory 15 s later", "MB"),
@@ -99,7 +101,9 @@ pub(crate) fn closing(setup: Setup) {
         row(
             &format!("{CLOSING}: {name}"),
             unit,
-            [vec![kernel[index]], vec![usnet[index]]],
+            sides
+                .each_ref()
+                .map(|runs| Vec::from_iter(runs.iter().map(|it| it[index]))),
         );
     }
 }

@@ -130,8 +130,8 @@ fn main() {
         (many_connections::HALF_OPEN, &|| {
             many_connections::half_open(setup)
         }),
-        (bursts::PAGES, &|| bursts::pages(setup, time)),
-        (bursts::CLOSING, &|| bursts::closing(setup)),
+        (bursts::PAGES, &|| bursts::pages(setup, runs, time)),
+        (bursts::CLOSING, &|| bursts::closing(setup, runs)),
         (relay::IDLE, &|| relay::idle(setup)),
         (connection_listing::NAME, &|| {
             connection_listing::run(&parameters)
