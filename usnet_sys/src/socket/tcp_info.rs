@@ -26,6 +26,9 @@ pub struct TcpInfo {
 
 /// Reads the figures of a TCP socket that is not a listener.
 pub fn tcp_info(socket: BorrowedFd<'_>) -> io::Result<TcpInfo> {
+    // The queues are read first, so that the byte counts include all that has left them.
+    let recv_queue = raw::queue_len(socket, Queue::Receive)?;
+    let send_queue = raw::queue_len(socket, Queue::Send)?;
     // libc's struct ends before the byte counts, so the fields are read at their offsets.
     let words: [u64; 29] = raw::get(socket, libc::IPPROTO_TCP, libc::TCP_INFO)?;
     let bytes = words.map(u64::to_ne_bytes);
@@ -42,7 +45,7 @@ pub fn tcp_info(socket: BorrowedFd<'_>) -> io::Result<TcpInfo> {
         bytes_acked: words[120 / 8],
         bytes_received: words[128 / 8],
         snd_wnd: u32_at(228),
-        recv_queue: raw::queue_len(socket, Queue::Receive)?,
-        send_queue: raw::queue_len(socket, Queue::Send)?,
+        recv_queue,
+        send_queue,
     })
 }
