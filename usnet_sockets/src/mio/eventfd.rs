@@ -24,7 +24,7 @@ const MAX_SPARE: usize = 16;
 
 thread_local! {
     /// The eventfds of sockets that have gone, for reading and for writing. They report nothing, but are
-    /// still in their epoll set. Making and closing a pair costs a fifth of a short connection.
+    /// still in their epoll set. Making and closing a pair costs a fifth of an outgoing request.
     static SPARE: RefCell<[Vec<EventFd>; 2]> = RefCell::default();
 }
 

@@ -72,7 +72,7 @@ impl<'a> OutgoingSegment<'a> {
 
 /// A frame whose payload is still in the send buffer, so that a queue can copy it from there.
 pub(crate) struct SplitFrame<'a> {
-    /// It has its full length, but only the headers have been written.
+    /// The headers, followed by room for the payload. That room holds old bytes until [`Self::join`].
     frame: Frame,
     payload: [&'a [u8]; 2],
 }
@@ -94,7 +94,7 @@ impl SplitFrame<'_> {
         &mut self.frame[..len]
     }
 
-    /// The headers and the payload, if it is a large segment.
+    /// The headers, the payload's two parts and the offload, if the frame needs TCP segmentation (TSO).
     pub(super) fn parts(&self) -> Option<([&[u8]; 3], Offload)> {
         let ([first, second], offload) = (self.payload, self.frame.offload);
         let parts = [&self.frame[..self.headers_len()], first, second];

@@ -26,9 +26,7 @@ pub trait TransmitQueue {
 
     /// Takes the frame that these parts make together. Returns `false` if the queue is full, or takes
     /// only whole frames.
-    fn enqueue_parts(&mut self, _parts: [&[u8]; 3], _: Offload) -> bool {
-        false
-    }
+    fn enqueue_parts(&mut self, parts: [&[u8]; 3], offload: Offload) -> bool;
 
     /// Sends what was enqueued. Returns `false` if that needs another flush.
     fn flush(&mut self, pool: &mut Pool, wakeups: &mut Self::Wakeups) -> bool;

@@ -18,10 +18,10 @@ use crate::switch::{EndpointId, InterfaceId, Link, Seconds};
 /// The most batches in a NIC's turn; other links get one. A burst that overruns the NIC's queue costs all
 /// services frames, and not only the one that it is for.
 const NIC_BATCHES: usize = 16;
-/// A NIC earns one extra batch in this time, and saves up for [`MAX_SAVED`]. A lasting flood therefore gets
-/// little more than the other links, and leaves time for replies.
-const EXTRA_BATCH_PRICE: Duration = Duration::from_millis(1);
-const MAX_SAVED: Duration = Duration::from_secs(8);
+/// A token bucket limits the batches after the first of a turn, so that a lasting flood leaves time for
+/// replies. It gains one token in this time, and fills in [`BUCKET_FILL_TIME`].
+const TOKEN_INTERVAL: Duration = Duration::from_millis(1);
+const BUCKET_FILL_TIME: Duration = Duration::from_secs(8);
 /// The most batches that one drain takes from a link.
 const MAX_DRAIN_BATCHES: usize = 64;
 /// While a hand-off queue is congested, an endpoint that causes hand-offs is polled only this often.
@@ -48,8 +48,8 @@ struct RxQueue {
     quota: usize,
     /// For an endpoint, the time of its last batch if that put frames in a hand-off queue.
     handed_off_at: Option<Duration>,
-    /// For a NIC, when it will have earned back the extra batches that it has taken.
-    in_debt_until: Duration,
+    /// For a NIC, when its token bucket will be full again.
+    bucket_full_at: Duration,
     busy_poll: BusyPoll,
 }
 
@@ -92,12 +92,12 @@ impl RxQueue {
         let mut polled = self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now)?;
         for _ in 1..NIC_BATCHES {
             if !matches!(polled, Polled::FullBatch)
-                || self.in_debt_until >= time + MAX_SAVED
+                || self.bucket_full_at >= time + BUCKET_FILL_TIME
                 || dispatcher.tx.handoff.bytes_in_flight() > before
             {
                 break;
             }
-            self.in_debt_until = self.in_debt_until.max(time) + EXTRA_BATCH_PRICE;
+            self.bucket_full_at = self.bucket_full_at.max(time) + TOKEN_INTERVAL;
             match self.forward_batch(batch, Batch::MAX_FRAMES, dispatcher, now)? {
                 Polled::FullBatch => {}
                 _ => polled = Polled::PartialBatch,
@@ -175,7 +175,7 @@ impl Receiver {
             is_active: false,
             quota: Batch::MAX_FRAMES,
             handed_off_at: None,
-            in_debt_until: Duration::ZERO,
+            bucket_full_at: Duration::ZERO,
             busy_poll: self.busy_poll,
         });
         self.activate(index);
@@ -202,8 +202,8 @@ impl Receiver {
         }
     }
 
-    /// Gives each active queue its turn, and deactivates those that have run empty and are
-    /// past their busy-poll window. Returns whether a queue had frames and has more.
+    /// Forwards a batch from each active queue, or several from a NIC's. Deactivates the queues that have
+    /// run empty and are past their busy-poll window. Returns whether a queue had frames and has more.
     pub(super) fn poll(&mut self, dispatcher: &mut Dispatcher, time: Duration) -> bool {
         let (mut is_busy, now) = (false, time.as_secs() as Seconds);
         self.active.retain(|&index| {

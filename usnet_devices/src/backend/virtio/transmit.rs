@@ -15,6 +15,7 @@ use crate::queue::{Doorbell, Flushed, Full, Transmit};
 /// Room for 31 of the largest frames.
 pub(super) const ARENA_LEN: usize = 2 << 20;
 const CACHE_LINE: usize = 64;
+/// In place of a frame's start: the device does not have this descriptor.
 const RETURNED: usize = usize::MAX;
 /// While the ring is full, at most so many frames and bytes wait.
 const MAX_BACKLOG: usize = 1024;

@@ -394,7 +394,8 @@ impl Established {
     }
 
     fn shrink_buffers(&mut self, now: Instant, account: &Account) {
-        // Other connections can use the memory, so this does not wait for the timer.
+        // A send buffer far above its share shrinks at once, for other connections to use the memory.
+        // All else waits for `shrink_at`.
         if !self.is_closed() {
             self.sender.buffer.shrink_to_share(account);
         }
