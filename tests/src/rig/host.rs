@@ -251,7 +251,12 @@ impl Host {
              add rule inet arrivals early {IS_PROBE} accept; {}",
             rules.join("; ")
         ));
-        || super::number_after("packets", &self.run("nft list counter inet arrivals seen"))
+        || self.nft_counter("inet arrivals seen")
+    }
+
+    /// The packets in an nftables counter. `name` is its family, table and name.
+    pub fn nft_counter(&self, name: &str) -> u64 {
+        super::number_after("packets", &self.run(&format!("nft list counter {name}")))
     }
 
     /// The entries in this host's conntrack table.

@@ -7,9 +7,7 @@ use usnet_testkit::frames::reshape::{
     fragment, fragments, frame_of, tagged, with_extension, with_options,
 };
 use usnet_testkit::frames::{Kind, Sample, link_control};
-use usnet_tests::rig::{
-    CLIENT, IS_PROBE, Injector, SERVER, Setup, TIMEOUT, Testbed, number_after, wait_until,
-};
+use usnet_tests::rig::{CLIENT, IS_PROBE, Injector, SERVER, Setup, TIMEOUT, Testbed, wait_until};
 
 use crate::support::{at, open_echo, ping};
 
@@ -187,15 +185,8 @@ impl Bursts {
 
     /// The packets other than markers that the hook has seen so far.
     fn seen_by_hook(&self, bed: &Testbed) -> usize {
-        counter(bed, "seen") - self.count
+        bed.server.nft_counter("inet watch seen") as usize - self.count
     }
-}
-
-fn counter(bed: &Testbed, name: &str) -> usize {
-    let listing = bed
-        .server
-        .run(&format!("nft list counter inet watch {name}"));
-    number_after("packets", &listing)
 }
 
 pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
@@ -241,7 +232,10 @@ pub(crate) fn no_unsolicited_frame_reaches_prerouting(setup: Setup) {
         asker.send_to(b"?", at(client, FLOW_PORT)).unwrap();
     }
     wait_until("the flows", || bed.control().status().unwrap().flows == 4);
-    let to_kernel = || bed.status().frames["host"].sent as usize - counter(&bed, "probes");
+    let to_kernel = || {
+        bed.status().frames["host"].sent as usize
+            - bed.server.nft_counter("inet watch probes") as usize
+    };
     let before = to_kernel();
     bed.server.run("nft reset counter inet watch seen");
     bursts.send(&frames);

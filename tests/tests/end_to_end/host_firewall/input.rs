@@ -3,9 +3,7 @@
 use std::net::Ipv4Addr;
 
 use nix::sys::signal::Signal;
-use usnet_tests::rig::{
-    CLIENT, IS_PROBE, SECOND, SERVER, Setup, Testbed, number_after, wait_until,
-};
+use usnet_tests::rig::{CLIENT, IS_PROBE, SECOND, SERVER, Setup, Testbed, wait_until};
 use usnet_tests::syn_flood::SynFlood;
 
 use super::{nft, on_both_stacks};
@@ -271,12 +269,7 @@ pub(crate) fn explain_counters_and_captures_name_the_host_firewall() {
         );
     }
     // Only root's `explain` sends a probe, because a probe counts against the peer's rate limits.
-    let probes = || {
-        number_after::<u32>(
-            "packets",
-            &bed.server.run("nft list counter inet host probes"),
-        )
-    };
+    let probes = || bed.server.nft_counter("inet host probes");
     assert_eq!((bed.applies_host_firewall(), probes()), (true, 4));
 
     let attempt = |port| Attempt::tcp(&bed.client, at(CLIENT[0], port), at(SERVER[0], 8080));

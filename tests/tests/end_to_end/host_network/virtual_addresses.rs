@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use usnet_tests::rig::{CLIENT, Host, SECOND, SERVER, Setup, Testbed, number_after, wait_until};
+use usnet_tests::rig::{CLIENT, Host, SECOND, SERVER, Setup, Testbed, wait_until};
 
 use super::site::{Site, default_testbed, on_both_stacks, sh};
 use crate::support::{at, echo};
@@ -99,7 +99,7 @@ pub(super) fn a_host_falls_silent_when_its_floating_address_leaves() {
              add rule netdev t c ip saddr {floating} counter name sent; \
              add rule netdev t c arp saddr ip {floating} counter name sent"
         ));
-        let sent = || number_after::<u64>("packets", &router.run("nft list counter netdev t sent"));
+        let sent = || router.nft_counter("netdev t sent");
         download
             .set_read_timeout(Some(Duration::from_millis(500)))
             .unwrap();

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::net::TcpListener;
 
-use usnet_tests::rig::{CLIENT, Process, SECOND, Setup, Testbed, number_after};
+use usnet_tests::rig::{CLIENT, Process, SECOND, Setup, Testbed};
 
 use super::dns::start_with;
 
@@ -77,10 +77,7 @@ impl Network {
     }
 
     fn dropped(&self) -> u64 {
-        number_after(
-            "packets",
-            &self.bed.client.run("nft list counter inet dead dropped"),
-        )
+        self.bed.client.nft_counter("inet dead dropped")
     }
 }
 

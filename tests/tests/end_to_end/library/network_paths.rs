@@ -47,10 +47,7 @@ pub(crate) fn ecn_marks_are_echoed_and_heeded_in_both_directions() {
     );
     // What Linux has had echoed, and how often we have said that we slowed down.
     let counts = || {
-        let reactions = number_after::<u64>(
-            "packets",
-            &middle.run("nft list counter netdev marks reactions"),
-        );
+        let reactions = middle.nft_counter("netdev marks reactions");
         [bed.client.counter("TcpExtTCPDeliveredCE"), reactions]
     };
     echo(&bed.client, at(SERVER[0], 80), 2_000_000);
